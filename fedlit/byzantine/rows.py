@@ -34,6 +34,7 @@ def majority_radii(squared: Floats) -> Floats:
 
 
 BLOCK_ENTRIES = 2**20
+DEVICE_BLOCK_ENTRIES = 2**25
 
 
 def in_parallel(task: Callable[[slice], Result], spans: list[slice]) -> Iterator[Result]:
@@ -73,9 +74,11 @@ class Rows:
 
     def scan(self, task: Callable[[Block, slice], Result]) -> Iterator[Result]:
         """Yield `task(block, its columns)` for each block, from left to right."""
-        width = max(2, BLOCK_ENTRIES // len(self.source) // 1024) * 1024
+        on_host = isinstance(self.source, np.ndarray) or self.source.device.type == "cpu"
+        entries, each = (BLOCK_ENTRIES, in_parallel) if on_host else (DEVICE_BLOCK_ENTRIES, map)
+        width = max(2, entries // len(self.source) // 1024) * 1024
         spans = [slice(left, min(left + width, self.d)) for left in range(0, self.d, width)]
-        return in_parallel(lambda span: task(self.block(span.start, span.stop), span), spans)
+        return each(lambda span: task(self.block(span.start, span.stop), span), spans)
 
     def total(self, weights: Floats) -> Array:
         """Return Σ wᵢuᵢ, shape (d,). A row of weight zero is never read."""

@@ -63,10 +63,15 @@ def majority_radii(squared: Floats) -> Floats:
 # systems from two threads at once. The blocks and the order in which their results are added don't
 # depend on the number of threads, so neither does any bit of the answer. A small matrix is not
 # worth starting a thread for.
+#
+# A GPU wants the opposite. The host waits for it after each block, so its blocks are large. And they
+# stay on the caller's thread, because another thread would use another CUDA *stream*, and could read
+# the updates before the caller's stream has written them.
 
 # %%
 #| exports: true
 BLOCK_ENTRIES = 2**20
+DEVICE_BLOCK_ENTRIES = 2**25
 
 
 def in_parallel(task: Callable[[slice], Result], spans: list[slice]) -> Iterator[Result]:
@@ -122,9 +127,11 @@ class Rows:
 
     def scan(self, task: Callable[[Block, slice], Result]) -> Iterator[Result]:
         """Yield `task(block, its columns)` for each block, from left to right."""
-        width = max(2, BLOCK_ENTRIES // len(self.source) // 1024) * 1024
+        on_host = isinstance(self.source, np.ndarray) or self.source.device.type == "cpu"
+        entries, each = (BLOCK_ENTRIES, in_parallel) if on_host else (DEVICE_BLOCK_ENTRIES, map)
+        width = max(2, entries // len(self.source) // 1024) * 1024
         spans = [slice(left, min(left + width, self.d)) for left in range(0, self.d, width)]
-        return in_parallel(lambda span: task(self.block(span.start, span.stop), span), spans)
+        return each(lambda span: task(self.block(span.start, span.stop), span), spans)
 
     def total(self, weights: Floats) -> Array:
         """Return Σ wᵢuᵢ, shape (d,). A row of weight zero is never read."""
