@@ -3,7 +3,7 @@
 
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from functools import reduce
+from functools import partial, reduce
 
 import torch
 from torch import Tensor, nn
@@ -49,26 +49,28 @@ def by_vmap(model: nn.Module, loss_fn: Loss, block: Batch, slots: Slots, momentu
     return torch.as_tensor(losses).detach()
 
 
-def _write_linear(layer: nn.Linear, x: Tensor, delta: Tensor, slots: Slots, keep: float) -> None:
-    x, delta = x.flatten(1, -2), delta.flatten(1, -2)  # (clients, rows, features)
-    if layer.weight in slots:
-        slots[layer.weight].baddbmm_(delta.mT, x, beta=keep, alpha=1 - keep)
+def _write_bias(layer: nn.Linear | nn.Conv2d, delta: Tensor, slots: Slots, keep: float) -> None:
     if layer.bias in slots:
         _blend(slots[layer.bias], delta.sum(dim=1), keep)
 
 
+def _write_linear(layer: nn.Linear, x: Tensor, delta: Tensor, slots: Slots, keep: float) -> None:
+    x, delta = x.flatten(1, -2), delta.flatten(1, -2)  # (clients, rows, features)
+    if layer.weight in slots:
+        slots[layer.weight].baddbmm_(delta.mT, x, beta=keep, alpha=1 - keep)
+    _write_bias(layer, delta, slots, keep)
+
+
 def _write_patches(layer: nn.Conv2d, x: Tensor, delta: Tensor, slots: Slots, keep: float) -> None:
     (tall, wide), (top, left) = layer.kernel_size, map(int, layer.padding)
-    x = pad(
-        x.movedim(2, -1), (0, 0, left, left, top, top)
-    )  # (clients, rows, height, width, channels)
+    x = x.movedim(2, -1)  # (clients, rows, height, width, channels)
+    x = pad(x, (0, 0, left, left, top, top))
     patches = x.unfold(2, tall, layer.stride[0]).unfold(3, wide, layer.stride[1]).movedim(4, -1)
     delta = delta.movedim(2, -1).flatten(1, 3)
     if layer.weight in slots:
         gradient = delta.mT @ patches.reshape(*delta.shape[:2], -1)
         _blend(slots[layer.weight], gradient.unflatten(2, (tall, wide, -1)).movedim(4, 2), keep)
-    if layer.bias in slots:
-        _blend(slots[layer.bias], delta.sum(dim=1), keep)
+    _write_bias(layer, delta, slots, keep)
 
 
 def _write_conv(layer: nn.Conv2d, x: Tensor, delta: Tensor, slots: Slots, keep: float) -> None:
@@ -94,12 +96,16 @@ def _client_losses(loss_fn: Loss, scores: Tensor, y: Tensor) -> Tensor:
     return torch.stack([loss_fn(*pair).reshape(()) for pair in zip(scores, y, strict=True)])
 
 
+def _laid_out(layer: nn.Module, x: Tensor) -> Tensor:
+    """Put a convolution's input channels last: it, and pooling after it, are far faster so."""
+    return x.to(memory_format=torch.channels_last) if isinstance(layer, nn.Conv2d) else x
+
+
 def by_layer(model: nn.Module, loss_fn: Loss, block: Batch, slots: Slots, keep: float) -> Tensor:
     """Pass all the clients' examples through a chain together. Return the clients' losses."""
     x, rows, taps = block[0].flatten(0, 1), block[0].shape[:2], []
     for layer in _layers(model):
-        if isinstance(layer, nn.Conv2d):  # convolution and pooling are far faster in this layout
-            x = x.to(memory_format=torch.channels_last)
+        x = _laid_out(layer, x)
         z = layer(x.clone() if getattr(layer, "inplace", False) else x)
         if any(parameter in slots for parameter in layer.parameters()):
             taps.append((layer, x.detach().unflatten(0, rows), z))
@@ -144,6 +150,13 @@ def _is_chain(model: nn.Module) -> bool:
         and not isinstance(getattr(layer, "padding", 0), str)
         for layer in layers
     )
+
+
+def fast_forward(model: nn.Module) -> Callable[[Tensor], Tensor]:
+    """Return the model as a function, in `by_layer`'s layout if it is a plain chain."""
+    if not _is_chain(model) or any(map(_altered, model.modules())):
+        return model  # it might call `view`, which that layout breaks
+    return partial(reduce, lambda x, layer: layer(_laid_out(layer, x)), _layers(model))
 
 
 def _holds(model: nn.Module, kind: type) -> bool:

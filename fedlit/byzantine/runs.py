@@ -19,8 +19,8 @@ from torch import Tensor, nn
 
 from fedlit.byzantine.base import require_count
 from fedlit.byzantine.batches import Pool
-from fedlit.byzantine.gradients import Loss
-from fedlit.byzantine.models import CNN, VGG11, in_mode
+from fedlit.byzantine.gradients import Loss, fast_forward
+from fedlit.byzantine.models import in_mode
 from fedlit.style import OTHERS, colour
 
 if TYPE_CHECKING:
@@ -123,12 +123,10 @@ def _share_correct(scores: object, y: Tensor) -> float:
 @torch.no_grad()
 def evaluate(model: nn.Module, data: Pool, loss_fn: Loss) -> tuple[float, float]:
     """Return the model's mean loss and its accuracy on `data`."""
-    loss = correct = 0.0
-    # Twice as fast for our own networks. Another might call `view`, which this layout breaks.
-    layout = torch.channels_last if type(model) in (CNN, VGG11) else torch.preserve_format
+    loss, correct, forward = 0.0, 0.0, fast_forward(model)
     with in_mode(model, training=False):
         for x, y in data.chunks():
-            scores = model(x.to(memory_format=layout))
+            scores = forward(x)
             loss += float(loss_fn(scores, y)) * len(x)
             correct += _share_correct(scores, y) * len(x)
     return loss / len(data), round(correct / len(data), 12)

@@ -26,11 +26,9 @@ from fedlit.cli.inputs import (
     Target,
     TaskOption,
     announce,
-    check_roles,
     infer_task,
     reads_a_table,
-    settle_target,
-    without,
+    settle_options,
 )
 from fedlit.cli.private import (
     Delta,
@@ -59,11 +57,7 @@ def draft_schema(
     from fedlit.data.grid import find_columns
     from fedlit.gbdt.sites import SiteTable, all_labels, at_site, shared_schema
 
-    target, task = settle_target(*roles[:2], stated)
-    named = [target, *filter(None, roles[2:])]
-    check_roles(named, drop)
-    reading = reading.for_fitting(stated)
-    stated = stated and without(stated, [*named, *drop], target).stating(missing=reading.missing)
+    reading, stated, named, task = settle_options(reading, stated, *roles, drop)
     if stated and (stated.classes or task == "regression"):
         return stated.stating(task=task)
     tables, kept = [], [*stated.columns, *named] if stated else None
@@ -74,7 +68,7 @@ def draft_schema(
         if X is not None:
             with at_site(SiteTable(X, [], name=str(path))):
                 y, *_ = [X.pop(name) for name in find_columns(named, X.columns)]
-            tables.append(SiteTable(X, y.rename(target), name=str(path)))
+            tables.append(SiteTable(X, y.rename(named[0]), name=str(path)))
     regression = (task or infer_task(all_labels(tables))) == "regression"
     schema = shared_schema(tables, stated, "regression" if regression else "classification")
     return schema.stating(missing=reading.missing)

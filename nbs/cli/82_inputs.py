@@ -91,10 +91,6 @@ class Reading:
         types = add_types(types, self.type or [])
         return read_table(path, **options, types=types, columns=columns, drop=drop)
 
-    def for_fitting(self, schema: "Schema | None") -> "Reading":
-        """Return these options with a schema's markers too. The fit's own schema must keep all."""
-        return replace(self, missing=[*(schema.missing if schema else ()), *(self.missing or ())])
-
     def under(self, schema: "Schema") -> "Reading":
         """Return the options for a schema that is final: --missing can only add to its markers."""
         from fedlit.data.cells import MISSING
@@ -246,10 +242,8 @@ def read_training(
     from fedlit.data.grid import find_columns
     from fedlit.gbdt.fitting import settle_schema
 
-    target, task = settle_target(target, task, schema)
-    reading, roles = reading.for_fitting(schema), [target, *filter(None, [group])]
-    check_roles(roles, drop)
-    schema = schema and without(schema, [*roles, *drop], target)
+    reading, schema, roles, task = settle_options(reading, schema, target, task, group, drop)
+    target = roles[0]
     types = stated_types(schema) if schema else {}
     types |= {name: "id" for name in roles[1:]}
     if task == Task.regression or (schema and schema.classes):
@@ -271,6 +265,23 @@ def read_training(
 #| exporti: true
 #| code-fold: true
 #| code-summary: Its checks
+def settle_options(
+    reading: Reading,
+    schema: "Schema | None",
+    target: str | None,
+    task: str | None,
+    group: str | None,
+    drop: Sequence[str],
+) -> tuple[Reading, "Schema | None", list[str], str | None]:
+    """Reconcile a fit's options with its schema. The list holds the target, and then any group."""
+    target, task = settle_target(target, task, schema)
+    roles = [target, *filter(None, [group])]
+    check_roles(roles, drop)
+    missing = [*(schema.missing if schema else ()), *(reading.missing or ())]
+    schema = schema and without(schema, [*roles, *drop], target).stating(missing=missing)
+    return replace(reading, missing=missing), schema, roles, task
+
+
 def settle_target(
     target: str | None, task: str | None, schema: "Schema | None"
 ) -> tuple[str, str | None]:
