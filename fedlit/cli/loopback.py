@@ -166,6 +166,8 @@ def federate(
         settings = Settings(epsilon, delta, recipe, trees, depth, None, max_rows_per_group)
         stated = Schema.load(schema) if schema else None
         public = draft_schema(tables, reading, stated, (target, task, group), drop or ())
+        if group:
+            check_persons(tables, reading.under(public), group)
         job = Job(public, settings, len(tables), colluding, group is not None, seed)
         public.save(folder / "schema.json")
         if not quiet:
@@ -205,3 +207,14 @@ def check_files(tables: Sequence[Path], held: Sequence[Path], evaluate: float | 
             )
     if len(held) != (0 if evaluate is None else len(tables)):
         raise ValueError("--evaluate goes with one --holdout FILE for each table.")
+
+
+def check_persons(paths: Sequence[Path], reading: Reading, group: str) -> None:
+    from fedlit.gbdt.sites import SiteTable, warn_of_shared_persons
+
+    tables = []
+    for path in paths:
+        ids = unless_empty(path, partial(reading.read, path, {group: "id"}, [group]))
+        if ids is not None:
+            tables.append(SiteTable(ids, [], ids.iloc[:, 0], name=str(path)))
+    warn_of_shared_persons(tables)

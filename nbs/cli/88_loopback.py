@@ -180,6 +180,8 @@ def federate(
         settings = Settings(epsilon, delta, recipe, trees, depth, None, max_rows_per_group)
         stated = Schema.load(schema) if schema else None
         public = draft_schema(tables, reading, stated, (target, task, group), drop or ())
+        if group:
+            check_persons(tables, reading.under(public), group)
         job = Job(public, settings, len(tables), colluding, group is not None, seed)
         public.save(folder / "schema.json")
         if not quiet:
@@ -205,7 +207,8 @@ def federate(
 
 
 # %% [markdown]
-# A file that is given twice would count each of its rows twice, and so break the guarantee.
+# A file that is given twice would count each of its rows twice, and so break the guarantee. A person who is in
+# two files counts twice as well. That is only a warning, since two sites may each have a patient number 1.
 
 # %%
 #| exports: true
@@ -216,6 +219,17 @@ def check_files(tables: Sequence[Path], held: Sequence[Path], evaluate: float | 
             raise ValueError("A file is given twice, so ε wouldn't hold for its rows. Give it once.")
     if len(held) != (0 if evaluate is None else len(tables)):
         raise ValueError("--evaluate goes with one --holdout FILE for each table.")
+
+
+def check_persons(paths: Sequence[Path], reading: Reading, group: str) -> None:
+    from fedlit.gbdt.sites import SiteTable, warn_of_shared_persons
+
+    tables = []
+    for path in paths:
+        ids = unless_empty(path, partial(reading.read, path, {group: "id"}, [group]))
+        if ids is not None:
+            tables.append(SiteTable(ids, [], ids.iloc[:, 0], name=str(path)))
+    warn_of_shared_persons(tables)
 
 
 # %%

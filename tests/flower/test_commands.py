@@ -151,6 +151,21 @@ def test_the_shared_schema_tells_every_site_what_is_missing(stated):
     np.testing.assert_array_equal(own.X.pay, [np.nan, np.nan, 5])
 
 
+@pytest.mark.parametrize(("first", "warned"), [(199, True), (200, False)])
+def test_federate_warns_of_a_person_in_two_files(first, warned, capsys, monkeypatch):
+    def stop(*_):
+        raise ValueError("the federation would start here")
+
+    monkeypatch.setattr(Address, "free", stop)
+    table = X.assign(income=y, who=range(600))
+    table[:200].to_csv("a.csv", index=False)
+    table[first:].iloc[:, ::-1].to_csv("b.csv", index=False, sep=";")
+    table[:0].to_csv("empty.csv", index=False)
+    assert main(f"{FEDERATE} empty.csv --group who".split()) == 2
+    error = capsys.readouterr().err
+    assert "would start here" in error and ("more than one site" in error) == warned
+
+
 def test_federate_gives_the_curators_model_and_evaluation(capsys):
     quick = "--schema schema.json --recipe tr-newton --trees 2 --epsilon inf --seed 3 --json"
     held = "--evaluate inf --holdout empty.csv --holdout a.csv"
