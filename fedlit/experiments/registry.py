@@ -38,6 +38,9 @@ EXPERIMENTS = {
         "screening_grids:optimized", "Attacks of optimised strength against the poster's rules"
     ),
     "radius": Experiment("screening_grids:radius", "Momentum Screening's accuracy as τ varies"),
+    "radius-vgg": Experiment(
+        "screening_grids:radius_vgg", "Other radii for the narrow VGG11 on CIFAR-10"
+    ),
     "tree-splits": Experiment(
         "tree_grids:splits", "Three split methods as the trees grow in number"
     ),

@@ -17,17 +17,10 @@
 #| code-summary: Set-up
 import matplotlib.pyplot as plt
 import pandas as pd
-from IPython.display import Markdown
 
 from fedlit.byzantine import Comparison
-from fedlit.experiments.poster_results import (
-    POSTER,
-    beside_poster,
-    experiment_1,
-    gaps,
-    not_run,
-    stored,
-)
+from fedlit.experiments.poster_results import POSTER, beside_poster, by_radius, experiment_1, gaps
+from fedlit.experiments.results import load_results
 from fedlit.experiments.screening_grids import RADIUS_ATTACKS
 from fedlit.experiments.screening_tasks import ATTACKS, FC, VGG, winners
 from fedlit.style import colour, use_book_style
@@ -97,7 +90,7 @@ miniature.table("best")
 #| label: tbl-poster-knobs
 #| tbl-cap: The winning bucket sizes and, for CClip and MS, the winning τ/ζ.
 #| code-fold: true
-tuning = stored("poster_tuning")
+tuning = load_results("poster_tuning")
 knobs = pd.DataFrame({name: winners(runs) for name, runs in tuning.groupby("dataset", sort=False)})
 knobs.T.map("{:g}".format)
 
@@ -157,7 +150,8 @@ beside_poster(cifar)
 #
 # Our VGG11 is a sixty-fourth of the poster's in size, and is trained only briefly, so its accuracies
 # can't be compared with the poster's. The order of the rules can. With a GPU,
-# `fedlit reproduce vgg-full --device cuda` runs the full network for 3,000 rounds and three seeds.
+# `fedlit reproduce vgg-full --device cuda` runs the full network for 3,000 rounds and three seeds. We
+# have no results from it.
 
 # %%
 #| label: tbl-poster-vgg-mnist
@@ -181,14 +175,37 @@ beside_poster(VGG[1])
 # `{python} f"{max(map(alie_kept, (*FC, VGG[0]))):.0%}"` of ALIE's updates. Here it kept
 # `{python} f"{alie_kept(VGG[1]):.0%}"`. ALIE stands ten standard deviations from the honest mean, so it comes
 # inside the radius whenever the honest updates draw close together. Our radius is twice their *greatest*
-# distance over a whole run, a multiple that was tuned on FC. So this table doesn't show that the poster is wrong: its
-# authors may have had a better $\tau$. It shows that a good $\tau$ doesn't carry over from one network to another.
-# Adaptive screening, which reads its radius off each round's updates, isn't caught this way.
+# distance over a whole run, a multiple that was tuned on FC. If that is the cause, a smaller radius should mend it.
+# Centered clipping borrowed its radius from FC too, so we give both rules all four of their candidates again.
+
+# %%
+#| label: tbl-poster-vgg-radii
+#| tbl-cap: VGG11 on CIFAR-10 at each candidate for τ/ζ (`fedlit reproduce radius-vgg`). The last column is the share of ALIE's updates that the rule kept; clipping sets none aside.
+#| code-fold: true
+runs = by_radius(VGG[1]).rename(columns={"knob": "τ/ζ"})
+radii = 100 * runs.pivot(index=["rule", "τ/ζ"], columns="attack", values="best_accuracy")[[*ATTACKS]]
+radii["worst"] = radii.min(axis=1)
+radii["ALIE kept"] = 100 * runs.query("attack == 'ALIE'").set_index(["rule", "τ/ζ"])["byzantine_kept"]
+radii.rename(index="{:g}".format, level=1).rename_axis(columns=None).round(1)
+
+# %% [markdown]
+# It does. At half the radius, MS drops nearly all of ALIE's updates, and its worst case is
+# `{python} f"{radii['worst']['MS', 1]:.1f}"`. No radius lifts CClip above
+# `{python} f"{radii['worst']['CClip'].max():.1f}"`, so the poster's order is back. But we picked this radius
+# after seeing the test scores, and the bucket sizes got no second chance, so @tbl-poster-vgg-cifar stays our result.
+# It doesn't show that the poster is wrong. It shows that a good $\tau$ doesn't carry over from one network to
+# another, and that a factor of two can be all that lies between first place and chance. Adaptive screening, which
+# reads its radius off each round's updates, scored as well with nothing to choose.
 
 # %%
 #| include: false
 assert alie_kept(VGG[1]) > 0.5 > 0.02 > max(map(alie_kept, (*FC, VGG[0])))
 assert "fails" in verdict(VGG[1]) and all("holds" in verdict(task) for task in (*FC, VGG[0]))
+carried = 100 * Comparison(experiment_1(VGG[1])).scores("best")["worst"].droplevel("seed")
+mended = radii.loc["MS", 1]
+assert knobs["cifar10"]["MS"] == 2 and mended["ALIE kept"] < 10
+assert mended["worst"] > max(radii["worst"]["CClip"].max(), carried[["Avg", "CM", "Krum", "RFA"]].max())
+assert abs(mended["worst"] - carried["Adaptive screening"]) < 1
 
 # %% [markdown]
 # ## Experiment 2: more attackers
@@ -199,37 +216,33 @@ assert "fails" in verdict(VGG[1]) and all("holds" in verdict(task) for task in (
 
 # %%
 #| label: fig-poster-gaps
-#| fig-cap: The accuracy lost to the worst of five attacks, on a log axis; lower is better. Gaps below a tenth of a point are drawn at that floor. A point is the mean over the seeds that are stored. From `fedlit reproduce fractions` and `fractions-vgg`.
+#| fig-cap: The accuracy lost to the worst of five attacks, on a log axis; lower is better. Gaps below a tenth of a point are drawn at that floor. FC on MNIST has three seeds, and its bands span them; the other tasks have one, and VGG11 has an eighth of its width. From `fedlit reproduce fractions` and `fractions-vgg`.
 #| code-fold: true
 fig, axes = plt.subplots(2, 2, figsize=(7.2, 5.4), sharex=True, sharey=True)
-handles = {}
 for ax, task in zip(axes.flat, FC + VGG, strict=True):
-    lost = gaps(task)
-    for rule in lost:
-        points = lost[rule].dropna().clip(lower=0.1)
-        (handles[rule],) = ax.plot(points.index / 20, points, "o-", color=colour(rule))
-    if lost.empty:
-        ax.text(0.5, 0.5, "not run", ha="center", transform=ax.transAxes)
+    for rule, lost in gaps(task).items():
+        points = lost.groupby("f").agg(["mean", "min", "max"]).clip(lower=0.1)
+        shares, shade = points.index / 20, colour(rule)
+        ax.plot(shares, points["mean"], "o-", color=shade, label=rule)
+        ax.fill_between(shares, points["min"], points["max"], color=shade, alpha=0.2, lw=0)
     ax.set(title=f"{task.model} on {task.dataset}", yscale="log", ylim=(0.08, 100), xlim=(0, 0.5))
     ax.set(xlabel=r"Byzantine share $\beta$", ylabel="gap (points)")
     ax.label_outer()
-fig.legend(handles.values(), handles.keys(), loc="outside lower center", ncols=3)
+fig.legend(*ax.get_legend_handles_labels(), loc="outside lower center", ncols=3)
 plt.show()
 
 # %%
 #| code-fold: true
 #| code-summary: Reading the figure
 def who_leads(task):
-    both = gaps(task).reindex(columns=["MS", "CClip"]).dropna()
-    if both.empty:
-        return ""
+    both = gaps(task).groupby("f").mean()
     behind = both.index[both["MS"] > both["CClip"] - 0.5].tolist()
-    where = f" (not at f = {', '.join(map(str, behind))})" if behind else ""
+    where = f" (not at f = {' or '.join(map(str, behind))})" if behind else ""
     count = f"{len(both) - len(behind)} of {len(both)}"
-    return f"For {task.model} on {task.dataset}, MS leads at {count} shares{where}. "
+    return f"For {task.model} on {task.dataset}, MS leads at {count} shares{where}."
 
 
-leads = "".join(map(who_leads, FC + VGG)) or "Too few of our cells have been run to say."
+leads = " ".join(map(who_leads, FC + VGG))
 
 # %% [markdown]
 # The poster finds MS below CClip. Count half a point as a lead. `{python} leads`
@@ -241,11 +254,11 @@ leads = "".join(map(who_leads, FC + VGG)) or "Too few of our cells have been run
 # poster's unstated strength matters a great deal here: at 0.1, the factor would stay above one half.
 #
 # Adaptive screening has a weakness of its own. For FC on CIFAR-10 its worst attack from $f = 5$ on is Mimic, which
-# harms it more than it harms MS. The same goes for VGG11 on MNIST at $f = 7$.
+# harms it more than it harms MS. The same goes for VGG11 at $f = 7$.
 
 # %%
 #| include: false
-for task, f in [(cifar, 5), (cifar, 7), (cifar, 9), (VGG[0], 7)]:
+for task, f in [(cifar, 5), (cifar, 7), (cifar, 9), (VGG[0], 7), (VGG[1], 7)]:
     scores = Comparison(experiment_1(task, f)).scores("best").droplevel("seed")
     assert scores["worst"]["Adaptive screening"] == scores["Mimic"]["Adaptive screening"] < scores["Mimic"]["MS"]
 
@@ -263,7 +276,7 @@ for task, f in [(cifar, 5), (cifar, 7), (cifar, 9), (VGG[0], 7)]:
 #| label: tbl-poster-optimized
 #| tbl-cap: FC on MNIST under optimised attacks.
 #| code-fold: true
-searched = Comparison(stored("poster_optimized"))
+searched = Comparison(load_results("poster_optimized"))
 worst = 100 * searched.scores("best")["worst"].groupby("rule").mean().sort_values(ascending=False)
 assert worst.index[-2:].tolist() == ["MS", "Avg"]
 searched.table("best").assign(**{"worst, last": searched.table()["worst"]})
@@ -283,7 +296,7 @@ searched.table("best").assign(**{"worst, last": searched.table()["worst"]})
 #| label: fig-poster-radius
 #| fig-cap: Momentum Screening's last accuracy as its radius varies (`fedlit reproduce radius`). Too small a radius stops training, and too large a one lets attackers in. Look for a radius at which all four curves are high.
 #| code-fold: true
-sweep = Comparison(stored("poster_radius")).scores("last").groupby("rule", sort=False).mean()
+sweep = Comparison(load_results("poster_radius")).scores("last").groupby("rule", sort=False).mean()
 sweep.index = [float(name.partition("@")[2]) for name in sweep.index]
 sweep = sweep.sort_index().reindex(columns=[*RADIUS_ATTACKS])
 fig, ax = plt.subplots()
@@ -303,23 +316,14 @@ plt.show()
 # The radius has to cover the honest clients when they are farthest apart, and that room is the attacker's for the
 # rest of the run. This is the reason for @sec-adaptive.
 #
-# ## What has not been run
-#
-# This list is computed by setting the stored results against the planned grids.
-
-# %%
-#| code-fold: true
-missing = [f"- {line}" for line in not_run()]
-Markdown("\n".join(missing or ["Every planned cell has been run. The full-width VGG11 has not."]))
-
-# %% [markdown]
 # ## Summary
 #
 # - The poster leaves the split, the radius and the attacks' strengths open, and its table hangs on all
 #   three. We chose them, tuned every rule alike, and recorded each run's settings.
 # - Against fixed attacks on FC, screening scores about what the poster says. It owes that to removing a
 #   loud ALIE whole, where the medians and clipping only damp it.
-# - Carried over to a narrow VGG11, the same radii work on MNIST, and let ALIE in on CIFAR-10.
+# - Carried over to a narrow VGG11, the same radii work on MNIST, and let ALIE in on CIFAR-10. Half the
+#   radius restores the poster's order there.
 # - An attacker who knows $\tau$ stands just inside it. A table of fixed attacks can't show that.
 #
 # ## Exercises

@@ -13,7 +13,7 @@
 #| code-fold: true
 #| code-summary: Imports
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TypedDict, Unpack
@@ -79,15 +79,19 @@ def _by_seed(benches: list[Bench]) -> Iterator[tuple[Bench, list[int]]]:
 
 # %%
 #| exports: true
+def candidates(bench: Bench, names: Iterable[str]) -> dict[str, Rule]:
+    """Return each named rule at each of its knobs, under names such as "MS @ 2"."""
+    return {
+        f"{name} @ {knob:g}": make_rule(name, knob, 3, bench.zeta)
+        for name in names
+        for knob in CANDIDATES[name]
+    }
+
+
 def tuning(**options: Unpack[Options]) -> Path:
     """Try each rule's four candidates on short runs of the fully connected network."""
     for bench in (benches := _benches("poster_tuning", [replace(t, seeds=1) for t in FC], options)):
-        rules = {
-            f"{name} @ {knob:g}": make_rule(name, knob, 3, bench.zeta)
-            for name, knobs in CANDIDATES.items()
-            for knob in knobs
-        }
-        data = bench.images.train
+        rules, data = candidates(bench, CANDIDATES), bench.images.train
         order, cut = np.random.default_rng(0).permutation(len(data)).tolist(), len(data) // 10
         split = Subset(data, order[cut:]), Subset(data, order[:cut])
         colluding = {name: ATTACKS[name] for name in ("Mimic", "IPM", "ALIE")}
@@ -189,6 +193,23 @@ def radius(**options: Unpack[Options]) -> Path:
     (bench,) = _benches("poster_radius", [replace(FC[0], seeds=1)], options)
     rules = {f"MS @ {knob:g}": make_rule("MS", knob, 3, bench.zeta) for knob in RADII}
     bench.run(rules, RADIUS_ATTACKS)
+    return bench.path
+
+
+# %% [markdown]
+# VGG11 borrows its radii from FC. To see what that costs on CIFAR-10, we run the candidates that lost there too.
+# They go into Experiment 1's file, and so share its $\zeta$.
+
+# %%
+#| exports: true
+RADIUS_RULES = ("MS", "CClip")
+
+
+def radius_vgg(**options: Unpack[Options]) -> Path:
+    (bench,) = _benches("poster_vgg", VGG[1:], options)
+    chosen = tuned(bench, RADIUS_RULES).values()
+    rules = candidates(bench, RADIUS_RULES)
+    bench.run({name: rule for name, rule in rules.items() if rule not in chosen}, ATTACKS)
     return bench.path
 
 

@@ -1,8 +1,7 @@
 # %% [markdown]
 # # The poster's experiments: results {#sec-poster-results}
 #
-# These functions read the stored grids for @sec-poster. A grid takes hours, and may be stored before it
-# is finished, so they take whatever is there and say what isn't.
+# These functions read the stored grids for @sec-poster, and set them beside the poster's figures.
 
 # %%
 #| default_exp: experiments.poster_results
@@ -13,24 +12,13 @@
 #| code-fold: true
 #| code-summary: Imports
 import io
-from collections.abc import Collection, Iterator, Sequence
-from functools import cache
-from itertools import product
 
 import pandas as pd
 
 from fedlit.byzantine.tables import Comparison
 from fedlit.experiments.results import load_results
-from fedlit.experiments.screening_grids import (
-    FRACTION_RULES,
-    FRACTIONS,
-    FRACTIONS_VGG,
-    LATER_RULES,
-    OPTIMIZED,
-    RADII,
-    RADIUS_ATTACKS,
-)
-from fedlit.experiments.screening_tasks import ATTACKS, FC, N_CLIENTS, RULES, VGG, Task
+from fedlit.experiments.screening_grids import FRACTION_RULES, RADIUS_RULES
+from fedlit.experiments.screening_tasks import N_CLIENTS, RULES, Task
 
 # %% [markdown]
 # ## The poster's table
@@ -72,107 +60,6 @@ POSTER = (
 )
 
 # %% [markdown]
-# ## Ours
-
-# %%
-#| exporti: true
-_KEY = ["rule", "attack", "seed", "n_byzantine", "n_honest"]
-
-
-@cache
-def stored(name: str) -> pd.DataFrame:
-    """Return a stored grid, with no rows if it hasn't been begun."""
-    try:
-        return load_results(name)
-    except ValueError:
-        return pd.DataFrame(columns=["dataset", "n_rounds", *_KEY, "status", "best_accuracy"])
-
-
-def _runs(task: Task, name: str | None = None) -> pd.DataFrame:
-    rows = stored(name or ("poster_fc" if task.width is None else "poster_vgg"))
-    ours = rows[(rows["dataset"] == task.dataset) & (rows["n_rounds"] == task.n_rounds)]
-    return ours.drop_duplicates(_KEY, keep="last")
-
-
-def complete(runs: pd.DataFrame, attacks: Collection[str]) -> pd.DataFrame:
-    """Return the runs of each rule and seed that has met all of `attacks`."""
-    return runs[runs.groupby(["rule", "seed"])["attack"].transform("size") == len(attacks)]
-
-
-def experiment_1(task: Task, f: int = 3) -> pd.DataFrame:
-    """Return the runs with `f` attackers, for each rule and seed that has met all five attacks."""
-    runs = _runs(task)
-    return complete(runs[runs["n_byzantine"] == f], ATTACKS)
-
-
-def beside_poster(task: Task) -> pd.DataFrame:
-    """Return Experiment 1's table, with each of the poster's rows under ours."""
-    theirs = POSTER.xs((task.model.split()[0], task.dataset))
-    ours = Comparison(runs).table("best") if len(runs := experiment_1(task)) else pd.DataFrame()
-    rows = {}
-    for rule in [*theirs.index, *(rule for rule in RULES if rule not in theirs.index)]:
-        rows[rule, "ours"] = ours.loc[rule] if rule in ours.index else {"worst": "not run"}
-        if rule in theirs.index:
-            rows[rule, "poster"] = theirs.loc[rule]
-    table = pd.DataFrame([dict(row) for row in rows.values()], pd.MultiIndex.from_tuples(rows))
-    return table.reindex(columns=[*ATTACKS, "worst"]).fillna("").replace(" ± ", "±", regex=True)
-
-
-def gaps(task: Task) -> pd.DataFrame:
-    """Return Experiment 2's gaps in points, by number of attackers and rule, averaged over seeds."""
-    runs, found = _runs(task), {}
-    for n_honest, alone in runs[runs["n_byzantine"] == 0].groupby("n_honest"):
-        f = N_CLIENTS - int(str(n_honest))
-        attacked = experiment_1(task, f)
-        worst = attacked.groupby(["rule", "seed"])["best_accuracy"].min()
-        gap = worst.rsub(alone.set_index("seed")["best_accuracy"], level="seed")
-        found[f] = 100 * gap.groupby("rule").mean().reindex(FRACTION_RULES)
-    return pd.DataFrame(found).T.sort_index().dropna(axis=1, how="all")
-
-
-# %% [markdown]
-# ## What is missing
-#
-# We list the planned cells of each grid, and look each one up.
-
-# %%
-#| exporti: true
-Cell = tuple[str, str, int, int, int]
-
-
-def _planned(rules: Sequence[str], attacks: Sequence[str], seeds: int, f: int = 3) -> set[Cell]:
-    return set(product(rules, attacks, range(seeds), [f], [N_CLIENTS - f]))
-
-
-def _plans() -> Iterator[tuple[str, Task, pd.DataFrame, set[Cell]]]:
-    """Yield each grid's command, its task, its stored runs and its planned cells."""
-    for task in FC + VGG:
-        suffix, counts = ("", FRACTIONS) if task.width is None else ("-vgg", FRACTIONS_VGG)
-        yield f"attacks{suffix}", task, _runs(task), _planned(RULES, [*ATTACKS], task.seeds)
-        cells = {("Avg", "none", s, 0, N_CLIENTS - f) for s in range(task.seeds) for f in counts}
-        cells = cells.union(*(_planned(FRACTION_RULES, [*ATTACKS], task.seeds, f) for f in counts))
-        yield f"fractions{suffix}", task, _runs(task), cells
-    searched = _planned([*RULES, *LATER_RULES], [*OPTIMIZED], 1)
-    yield "optimized", FC[0], _runs(FC[0], "poster_optimized"), searched
-    swept = _planned([f"MS @ {knob:g}" for knob in RADII], [*RADIUS_ATTACKS], 1)
-    yield "radius", FC[0], _runs(FC[0], "poster_radius"), swept
-
-
-def not_run() -> Iterator[str]:
-    """Yield a sentence for each grid that lacks some of its planned runs."""
-    for command, task, runs, cells in _plans():
-        if missing := cells - set(runs[_KEY].itertuples(index=False, name=None)):
-            rules, _, seeds, _, honest = (sorted(set(part)) for part in zip(*missing, strict=True))
-            parts = rules, sorted(N_CLIENTS - n for n in honest), seeds
-            lists = (", ".join(map(str, part)) for part in parts)
-            which = " They concern {}; f = {}; seed {}.".format(*lists)
-            yield (
-                f"`fedlit reproduce {command}`, {task.model} on {task.dataset}: {len(missing)} of "
-                f"{len(cells)} runs are missing.{which if missing != cells else ''}"
-            )
-
-
-# %% [markdown]
 # A worst case can't be above any of the entries that it is the worst of. That checks our copy of the
 # table, and finds one row in which the poster's own figures disagree.
 
@@ -181,3 +68,53 @@ means = POSTER.map(lambda entry: float(entry.split()[0]))
 odd = means[means["worst"] > means.drop(columns="worst").min(axis=1)]
 assert odd.index.tolist() == [("FC", "cifar10", "Krum")]
 odd
+
+# %% [markdown]
+# ## Ours
+#
+# Experiments 1 and 2 share a file for each network. A rule's name there carries its knob, as in
+# "MS @ 1", only if that isn't the knob that won the tuning.
+
+# %%
+#| exporti: true
+def stored(task: Task) -> pd.DataFrame:
+    """Return all the stored runs of a task."""
+    rows = load_results("poster_fc" if task.width is None else "poster_vgg")
+    return rows[(rows["dataset"] == task.dataset) & (rows["n_rounds"] == task.n_rounds)]
+
+
+def experiment_1(task: Task, f: int = 3) -> pd.DataFrame:
+    """Return the runs of the tuned rules against `f` attackers."""
+    runs = stored(task)
+    return runs[(runs["n_byzantine"] == f) & runs["rule"].isin(RULES)]
+
+
+def beside_poster(task: Task) -> pd.DataFrame:
+    """Return Experiment 1's table, with each of the poster's rows under ours."""
+    theirs = POSTER.xs((task.model.split()[0], task.dataset))
+    ours, rows = Comparison(experiment_1(task)).table("best"), {}
+    for rule in [*theirs.index, *(rule for rule in RULES if rule not in theirs.index)]:
+        rows[rule, "ours"] = ours.loc[rule]
+        if rule in theirs.index:
+            rows[rule, "poster"] = theirs.loc[rule]
+    table = pd.DataFrame([dict(row) for row in rows.values()], pd.MultiIndex.from_tuples(rows))
+    return table.replace(" ± ", "±", regex=True)
+
+
+def gaps(task: Task) -> pd.DataFrame:
+    """Return Experiment 2's gaps in points, by number of attackers and seed, for each rule."""
+    runs, found = stored(task), {}
+    for n_honest, alone in runs[runs["n_byzantine"] == 0].groupby("n_honest"):
+        f = N_CLIENTS - int(str(n_honest))
+        worst = experiment_1(task, f).pivot_table("best_accuracy", "seed", "rule", "min")
+        found[f] = 100 * worst.rsub(alone.set_index("seed")["best_accuracy"], axis=0)
+    return pd.concat(found, names=["f"]).reindex(columns=FRACTION_RULES)
+
+
+def by_radius(task: Task) -> pd.DataFrame:
+    """Return the runs of MS and CClip against three attackers, with τ/ζ as the column `knob`."""
+    runs = stored(task).query("n_byzantine == 3")
+    runs = runs.assign(rule=runs["rule"].str.partition(" @ ")[0])
+    runs = runs[runs["rule"].isin(RADIUS_RULES)]
+    tau = runs["rule_is"].str.extract(r"tau=([\d.]+)")[0].astype(float)
+    return runs.assign(knob=(tau / runs["zeta"]).round(6))

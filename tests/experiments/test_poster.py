@@ -1,14 +1,26 @@
 """The poster's experiments: quick runs, and the stored results."""
 
+from itertools import product
+
 import pandas as pd
 import pytest
 
 from fedlit.byzantine import Comparison, comparison
+from fedlit.experiments import screening_grids as grids
 from fedlit.experiments import screening_tasks
-from fedlit.experiments.poster_results import experiment_1, gaps, stored
+from fedlit.experiments.poster_results import by_radius, experiment_1, gaps, stored
 from fedlit.experiments.registry import reproduce
-from fedlit.experiments.screening_grids import tuned
-from fedlit.experiments.screening_tasks import FC, Bench, Task, winners
+from fedlit.experiments.results import load_results
+from fedlit.experiments.screening_tasks import (
+    ATTACKS,
+    CANDIDATES,
+    FC,
+    RULES,
+    VGG,
+    Bench,
+    Task,
+    winners,
+)
 
 
 @pytest.fixture
@@ -22,7 +34,14 @@ def tiny(monkeypatch):
 @pytest.mark.filterwarnings("ignore:no update passed")
 @pytest.mark.parametrize(
     ("name", "n_runs"),
-    [("tuning", 72), ("fractions", 48), ("optimized", 36), ("radius", 32), ("attacks-vgg", 40)],
+    [
+        ("tuning", 72),
+        ("fractions", 48),
+        ("optimized", 36),
+        ("radius", 32),
+        ("attacks-vgg", 40),
+        ("radius-vgg", 30),
+    ],
 )
 def test_each_experiment_writes_its_grid(tiny, tmp_path, name, n_runs):
     path = reproduce(name, out=tmp_path / "new", quick=True, progress=False)
@@ -47,11 +66,47 @@ def test_the_winner_has_the_best_worst_case():
     assert winners(tuning) == {"MS": 2}
 
 
-@pytest.mark.parametrize("task", FC)
+def cells(runs, *columns):
+    return sorted(runs[[*columns]].itertuples(index=False, name=None))
+
+
+def grid(*axes):
+    return sorted(product(*axes))
+
+
+@pytest.mark.parametrize("task", [*FC, *VGG])
+def test_experiment_1_is_stored_whole(task):
+    found = cells(experiment_1(task), "rule", "attack", "seed")
+    assert found == grid(RULES, ATTACKS, range(task.seeds))
+
+
+@pytest.mark.parametrize("task", [*FC, *VGG])
+def test_experiment_2_is_stored_whole(task):
+    counts, seeds = grids.FRACTIONS_VGG if task.width else grids.FRACTIONS, range(task.seeds)
+    runs = stored(task).query("rule in @grids.FRACTION_RULES")
+    found = cells(runs, "n_byzantine", "rule", "attack", "seed")
+    assert found == grid(counts, grids.FRACTION_RULES, ATTACKS, seeds)
+    assert sorted(gaps(task).dropna().index) == grid(counts, seeds)
+
+
+@pytest.mark.parametrize("name", grids.RADIUS_RULES)
+def test_every_candidate_radius_is_stored(name):
+    found = cells(by_radius(VGG[1]).query("rule == @name"), "knob", "attack")
+    assert found == grid(CANDIDATES[name], ATTACKS)
+
+
+def test_the_grids_beyond_the_poster_are_stored_whole():
+    searched, swept = load_results("poster_optimized"), load_results("poster_radius")
+    assert cells(searched, "rule", "attack") == grid([*RULES, *grids.LATER_RULES], grids.OPTIMIZED)
+    radii = [f"MS @ {knob:g}" for knob in grids.RADII]
+    assert cells(swept, "rule", "attack") == grid(radii, grids.RADIUS_ATTACKS)
+
+
+@pytest.mark.parametrize("task", [*FC, *VGG])
 def test_stored_runs_used_the_tuned_rules(task, tmp_path):
-    stored("poster_fc").to_csv(path := tmp_path / "stored.csv", index=False)
+    stored(task).to_csv(path := tmp_path / "stored.csv", index=False)
     runs = experiment_1(task)
-    rules = tuned(Bench(task, path, None, False), runs["rule"].unique())
+    rules = grids.tuned(Bench(task, path, None, False), runs["rule"].unique())
     assert len(runs) and (runs["rule_is"] == runs["rule"].map(rules).map(repr)).all()
 
 
@@ -63,15 +118,13 @@ def test_screening_is_no_worse_than_the_poster_says(task, printed, margin):
     assert worst["MS"].mean() >= printed - margin
 
 
-def test_a_gap_is_the_mean_over_seeds_of_alone_less_worst(monkeypatch):
-    attacks = list(screening_tasks.ATTACKS)
-    runs = [("Avg", "none", seed, 0, alone) for seed, alone in enumerate([0.9, 0.8, 0.1])]
-    runs += [("MS", a, seed, 5, 0.6 if a == "IPM" else 0.7) for a in attacks for seed in (0, 1)]
-    runs += [("CClip", "BF", 0, 5, 0.5)]  # has not met every attack yet
+def test_a_gap_is_each_seeds_accuracy_alone_less_its_worst(monkeypatch):
+    runs = [("Avg", "none", seed, 0, alone) for seed, alone in enumerate([0.9, 0.8])]
+    runs += [("MS", a, seed, 5, 0.6 if a == "IPM" else 0.7) for a in ATTACKS for seed in (0, 1)]
     columns = ["rule", "attack", "seed", "n_byzantine", "best_accuracy"]
     table = pd.DataFrame(runs, columns=columns).assign(dataset="mnist", n_rounds=600, n_honest=15)
-    monkeypatch.setattr("fedlit.experiments.poster_results.stored", lambda name: table)
-    assert gaps(FC[0]).round(6).to_dict() == {"MS": {5: 25}}
+    monkeypatch.setattr("fedlit.experiments.poster_results.load_results", lambda name: table)
+    assert gaps(FC[0])["MS"].round(6).to_dict() == {(5, 0): 30, (5, 1): 20}
 
 
 @pytest.mark.parametrize(("change", "words"), [({"name": "x"}, "Choose"), ({"seeds": 0}, "seeds")])
