@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, pad
 
 from fedlit.byzantine.batches import Batch
-from fedlit.byzantine.models import Chain, buffers_kept, in_mode
+from fedlit.byzantine.models import Chain, buffers_kept, differentiable, in_mode
 
 Loss = Callable[[Tensor, Tensor], Tensor]
 Slots = dict[Tensor, Tensor]  # a parameter -> its columns of the matrix, as (clients, *its shape)
@@ -27,8 +27,9 @@ def by_loop(model: nn.Module, loss_fn: Loss, block: Batch, slots: Slots, momentu
     """Run one forward and one backward pass for each client. Return the clients' losses."""
     losses = []
     for i, (x, y) in enumerate(zip(*block, strict=True)):
-        loss = loss_fn(model(x), y)
-        gradients = torch.autograd.grad(loss, list(slots), materialize_grads=True)
+        with differentiable(model):
+            loss = loss_fn(model(x), y)
+            gradients = torch.autograd.grad(loss, list(slots), materialize_grads=True)
         for slot, gradient in zip(slots.values(), gradients, strict=True):
             _blend(slot[i], gradient.to_dense(), momentum)
         losses.append(loss.detach().reshape(()))

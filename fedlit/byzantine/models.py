@@ -55,6 +55,17 @@ def in_mode(model: nn.Module, training: bool) -> Iterator[None]:
 
 
 @contextmanager
+def differentiable(model: nn.Module) -> Iterator[None]:
+    """Do without cuDNN if a recurrent layer is in testing mode, where it has no backward pass."""
+    cudnn = torch.backends.cudnn
+    with ExitStack() as restore:
+        if any(isinstance(m, nn.RNNBase) and not m.training for m in model.modules()):
+            restore.callback(setattr, cudnn, "enabled", cudnn.enabled)
+            cudnn.enabled = False
+        yield
+
+
+@contextmanager
 def buffers_kept(model: nn.Module) -> Iterator[None]:
     """Undo whatever the block does to the model's buffers, such as batch-norm statistics."""
     saved = {name: buffer.clone() for name, buffer in model.named_buffers()}

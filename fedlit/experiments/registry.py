@@ -31,6 +31,9 @@ EXPERIMENTS = {
     "fractions-vgg": Experiment(
         "screening_grids:fractions_vgg", "Experiment 2 for VGG11 at an eighth of its width"
     ),
+    "attacks-vgg-wide": Experiment(
+        "screening_grids:attacks_vgg_wide", "Experiment 1 at full width on CIFAR-10 (for a GPU)"
+    ),
     "vgg-full": Experiment(
         "screening_grids:vgg_full", "Experiments 1 and 2 for the full VGG11 (for a GPU)"
     ),

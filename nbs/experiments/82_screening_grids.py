@@ -37,6 +37,7 @@ from fedlit.experiments.screening_tasks import (
     RULES,
     VGG,
     VGG_FULL,
+    VGG_WIDE,
     Bench,
     Task,
     make_rule,
@@ -210,6 +211,24 @@ def radius_vgg(**options: Unpack[Options]) -> Path:
     chosen = tuned(bench, RADIUS_RULES).values()
     rules = candidates(bench, RADIUS_RULES)
     bench.run({name: rule for name, rule in rules.items() if rule not in chosen}, ATTACKS)
+    return bench.path
+
+
+# %% [markdown]
+# Then Experiment 1 again at the network's full width, with one more row: MS at the radius that did best there.
+
+# %%
+#| exports: true
+WIDE_EXTRA = "MS @ 1"
+
+
+def wide_rules(bench: Bench) -> dict[str, Rule]:
+    return {WIDE_EXTRA: candidates(bench, ["MS"])[WIDE_EXTRA]} | tuned(bench, RULES)
+
+
+def attacks_vgg_wide(**options: Unpack[Options]) -> Path:
+    (bench,) = _benches("poster_vgg_wide", [VGG_WIDE], options)
+    bench.run(wide_rules(bench), ATTACKS)
     return bench.path
 
 

@@ -102,6 +102,7 @@ NETWORKS = {
     "layer norm": lambda: dense(nn.LayerNorm(6)),
     "batch norm": lambda: dense(nn.BatchNorm1d(6)),
     "LSTM": Recurrent,
+    "LSTM in testing mode": lambda: nn.Sequential(Recurrent().eval(), nn.Linear(3, 3)),
 }
 
 with seeded(0):
@@ -126,12 +127,22 @@ def fit(model, device, rule=None, clients=CLIENTS, **settings):
     return run, parameters_to_vector(model.parameters()).cpu()
 
 
-def assert_same_aggregate(rule, updates, **tolerances):
+def assert_same_aggregate(rule, updates, columns=slice(None), **tolerances):
     for previous in (None, UPDATES[5]):
         expected = rule.aggregate(updates, previous=previous, seed=0)
         value, kept = rule.aggregate(updates.to(GPU), previous=previous, seed=0)
         assert value.device.type == GPU and np.array_equal(kept, expected.kept)
-        torch.testing.assert_close(value.cpu(), expected.value, **tolerances)
+        torch.testing.assert_close(value.cpu()[columns], expected.value[columns], **tolerances)
+
+
+def untied(rule, updates):
+    """Mixed rows share terms, so two can be exactly as far from Bulyan's median. Either is right."""
+    if rule != NearestNeighborMixing(Bulyan(3), 3):
+        return slice(None)
+    mixed = updates[torch.cdist(updates, updates).argsort()[:, :27]].mean(dim=1)
+    committee = mixed[Bulyan(3).aggregate(mixed).kept]
+    last_in, first_out = (committee - committee.quantile(0.5, dim=0)).abs().sort(0).values[17:19]
+    return first_out - last_in > 1e-14
 
 
 # Rules
@@ -140,8 +151,11 @@ def assert_same_aggregate(rule, updates, **tolerances):
 @pytest.mark.parametrize("rule", [Mean(), *ROBUST], ids=repr)
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.float16, torch.bfloat16])
 def test_rules_agree(rule, dtype):
-    assert_same_aggregate(rule, UPDATES.to(dtype))
-    assert_same_aggregate(rule, UPDATES.to(dtype).T.contiguous().T)
+    updates = UPDATES.to(dtype)
+    columns = untied(rule, updates) if dtype == torch.float64 else slice(None)
+    assert len(updates[0, columns]) >= 4995
+    assert_same_aggregate(rule, updates, columns)
+    assert_same_aggregate(rule, updates.T.contiguous().T, columns)
 
 
 @pytest.mark.parametrize("rule", ROBUST, ids=repr)
@@ -232,6 +246,7 @@ def test_heterogeneity_agrees(name):
     model = make(NETWORKS[name]).double()
     expected = heterogeneity(model, CLIENTS, max_examples=8, seed=0)
     assert heterogeneity(model.to(GPU), CLIENTS, max_examples=8, seed=0) == pytest.approx(expected)
+    assert torch.backends.cudnn.enabled
 
 
 def test_a_comparison_resumes_on_another_device(tmp_path, monkeypatch):
