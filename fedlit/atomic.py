@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from filelock import BaseFileLock, FileLock
+
 
 def check_writable(path: str | os.PathLike[str]) -> Path:
     """Return the file that `path` means, or raise if it can't be written: call before long work."""
@@ -52,3 +54,9 @@ def write_text(path: str | os.PathLike[str], text: str) -> None:
     """Write `text` as UTF-8, all at once."""
     with atomic_path(path) as scratch:
         scratch.write_text(text, "utf-8", newline="")
+
+
+def lock_for(path: str | os.PathLike[str]) -> BaseFileLock:
+    """Return the lock at which those who add to `path` take turns. It is a hidden file beside it."""
+    target = check_writable(path)
+    return FileLock(target.with_name(f".{target.name}.lock"))

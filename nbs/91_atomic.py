@@ -17,6 +17,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from filelock import BaseFileLock, FileLock
+
 # %% [markdown]
 # The scratch name ends as the real one does, since pandas and matplotlib choose a format by it. A
 # link is followed, and a replaced file keeps its permissions.
@@ -83,3 +85,14 @@ with tempfile.TemporaryDirectory() as folder:
         raise KeyboardInterrupt
     assert model.read_text() == "old"
     assert list(Path(folder).iterdir()) == [model]
+
+# %% [markdown]
+# That isn't enough for a table that grows. If two processes read it, and each writes it back with a row added, one
+# of those rows is lost. So they hold a lock from the reading to the writing.
+
+# %%
+#| exports: true
+def lock_for(path: str | os.PathLike[str]) -> BaseFileLock:
+    """Return the lock at which those who add to `path` take turns. It is a hidden file beside it."""
+    target = check_writable(path)
+    return FileLock(target.with_name(f".{target.name}.lock"))

@@ -17,7 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedlit.atomic import check_writable, write_text
+from fedlit.atomic import check_writable, lock_for, write_text
 from fedlit.byzantine.batches import Data, Pool
 from fedlit.byzantine.models import seeded
 
@@ -182,9 +182,10 @@ class Grid:
         if self.path is None:
             return
         wanted = self._identity(new)
-        self.rows = [*(row for row in self._read() if self._identity(row) != wanted), new]
-        columns = list({name: None for row in self.rows for name in row})
-        writer = csv.DictWriter(text := io.StringIO(), columns, lineterminator="\n")
-        writer.writeheader()
-        writer.writerows(self.rows)
-        write_text(self.path, text.getvalue())
+        with lock_for(self.path):
+            self.rows = [*(row for row in self._read() if self._identity(row) != wanted), new]
+            columns = list({name: None for row in self.rows for name in row})
+            writer = csv.DictWriter(text := io.StringIO(), columns, lineterminator="\n")
+            writer.writeheader()
+            writer.writerows(self.rows)
+            write_text(self.path, text.getvalue())

@@ -12,7 +12,7 @@ import pandas as pd
 from rich.console import Console
 from rich.progress import track
 
-from fedlit.atomic import write_text
+from fedlit.atomic import lock_for, write_text
 from fedlit.experiments.tree_trials import paper_table, run_trial
 from fedlit.gbdt.recipes import Recipe
 
@@ -54,16 +54,18 @@ class Grid:
         firsts = {setting.method: setting for setting in reversed(self.settings)}
         parts = (self.tables[:1], firsts.values()) if quick else (self.tables, self.settings)
         jobs, n_seeds = list(product(*parts)), seeds or (1 if quick else self.n_seeds)
-        rows = read_rows(path)
-        done = {row[: len(KEY)] for row in rows}
+        done = {row[: len(KEY)] for row in read_rows(path)}
         shown = track(jobs, self.name, console=Console(stderr=True), disable=not progress)
         for table, (method, x, recipe, epsilon) in shown:
             keys = [(table, method, epsilon, x, seed) for seed in range(n_seeds)]
-            for key in (new := [key for key in keys if key not in done]):
+            rows = []
+            for key in (key for key in keys if key not in done):
                 trial = run_trial(paper_table(table), recipe, epsilon, key[-1])
                 rows.append((*key, round(trial.auc, 5), trial.n_rounds, trial.ledger.n_queries))
-            if new:
-                write_text(path, pd.DataFrame(rows, columns=COLUMNS).to_csv(index=False))
+            if rows:
+                with lock_for(path):
+                    merged = pd.DataFrame(read_rows(path) + rows, columns=COLUMNS)
+                    write_text(path, merged.drop_duplicates(KEY).to_csv(index=False))
         return path
 
 

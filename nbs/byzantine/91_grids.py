@@ -30,7 +30,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedlit.atomic import check_writable, write_text
+from fedlit.atomic import check_writable, lock_for, write_text
 from fedlit.byzantine.batches import Data, Pool
 from fedlit.byzantine.models import seeded
 
@@ -185,7 +185,7 @@ assert traits(scaled_mean(1.0)) == traits(scaled_mean(1.0)) != traits(scaled_mea
 #
 # A row is found by its visible columns. A run with another learning rate therefore gets a new row,
 # and the old one stays. After each run the file is read again and replaced whole, so a process that
-# is killed loses only the run that it was in.
+# is killed loses only the run that it was in, and several processes can share a file.
 
 # %%
 #| exporti: true
@@ -238,12 +238,13 @@ class Grid:
         if self.path is None:
             return
         wanted = self._identity(new)
-        self.rows = [*(row for row in self._read() if self._identity(row) != wanted), new]
-        columns = list({name: None for row in self.rows for name in row})
-        writer = csv.DictWriter(text := io.StringIO(), columns, lineterminator="\n")
-        writer.writeheader()
-        writer.writerows(self.rows)
-        write_text(self.path, text.getvalue())
+        with lock_for(self.path):
+            self.rows = [*(row for row in self._read() if self._identity(row) != wanted), new]
+            columns = list({name: None for row in self.rows for name in row})
+            writer = csv.DictWriter(text := io.StringIO(), columns, lineterminator="\n")
+            writer.writeheader()
+            writer.writerows(self.rows)
+            write_text(self.path, text.getvalue())
 
 
 # %% [markdown]

@@ -29,7 +29,7 @@ from typing import NamedTuple
 import pandas as pd
 from torch import Tensor, nn
 
-from fedlit.atomic import check_writable, write_text
+from fedlit.atomic import check_writable, lock_for, write_text
 from fedlit.byzantine.batches import Data
 from fedlit.byzantine.models import CNN, MLP, VGG11
 from fedlit.byzantine.runs import progress_bar
@@ -164,24 +164,33 @@ def _stored(path: Path) -> pd.DataFrame:
     return table
 
 
+def _finished(table: pd.DataFrame) -> set[tuple[object, ...]]:
+    return set(table[list(Setting._fields)].itertuples(index=False, name=None))
+
+
+def _store(path: Path, setting: Setting, found: pd.DataFrame) -> None:
+    rows = found.assign(**setting._asdict(), format=1)
+    with lock_for(path):
+        if setting not in _finished(table := _stored(path)):
+            table = pd.concat([table, rows], ignore_index=True) if len(table) else rows
+            write_text(path, table.to_csv(index=False, float_format="%.6g"))
+
+
 def along_training(
     *, out: Path, seeds: int | None = None, quick: bool = False,
     device: str | None = None, progress: bool = True,
 ) -> Path:  # fmt: skip
     """Run or resume the experiment in the folder `out`, and return the path of its CSV."""
     path = check_writable(out / f"heterogeneity{'_quick' if quick else ''}.csv")
-    table, settings, load = _stored(path), plan(seeds or 1, quick), lru_cache(1)(load_images)
-    done = set(table[list(Setting._fields)].itertuples(index=False, name=None))
+    settings, load = plan(seeds or 1, quick), lru_cache(1)(load_images)
+    done = _finished(_stored(path))
     with progress_bar(len(settings), progress, lines=len(settings)) as report:
         for place, setting in enumerate(settings, start=1):
             if setting not in done:
                 data, seed = load(setting.dataset), setting.seed
                 clients = partition(data.train, setting.n_clients, by=setting.split, seed=seed)
                 model = NETWORKS[setting.model](data.shape, data.n_classes, seed=seed)
-                found = watch(model, clients, data.test, setting, device)
-                rows = found.assign(**setting._asdict(), format=1)
-                table = pd.concat([table, rows], ignore_index=True) if len(table) else rows
-                write_text(path, table.to_csv(index=False, float_format="%.6g"))
+                _store(path, setting, watch(model, clients, data.test, setting, device))
             report(place, f"{setting.model} on {setting.dataset}")
     return path
 

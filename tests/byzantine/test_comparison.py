@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pandas as pd
@@ -26,7 +27,7 @@ from fedlit.byzantine import (
     comparison,
     train,
 )
-from fedlit.byzantine.grids import traits
+from fedlit.byzantine.grids import STAMPS, Grid, traits
 
 X = torch.randn(60, 4, generator=torch.Generator().manual_seed(0))
 DATA = TensorDataset(X, (X[:, 0] > 0).long())
@@ -222,3 +223,13 @@ def test_mistakes_are_named_before_any_run(grid, change, words):
     with pytest.raises((TypeError, ValueError), match=words):
         grid(**change)
     assert grid.trained == 0
+
+
+def test_writers_that_share_a_file_lose_no_rows(tmp_path):
+    def put(seed):
+        Grid(path, ["score"]).put({"seed": str(seed), "score": "1"} | dict.fromkeys(STAMPS, "1"))
+
+    path = tmp_path / "grid.csv"
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(put, range(40)))
+    assert sorted(pd.read_csv(path)["seed"]) == list(range(40))
