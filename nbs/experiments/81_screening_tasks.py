@@ -80,7 +80,7 @@ class Task:
 
 FC = (Task("mnist", 600, seeds=3), Task("cifar10", 300))
 VGG = (Task("mnist", 300, width=1 / 8), Task("cifar10", 300, width=1 / 8))
-VGG_WIDE = Task("cifar10", 600, width=1.0)
+VGG_WIDE = Task("cifar10", 500, width=1.0)
 VGG_FULL = tuple(replace(task, n_rounds=3000, seeds=3, width=1.0) for task in VGG)
 ATTACKS: dict[str, Attack] = {
     "BF": BitFlip(), "LF": LabelFlip(), "Mimic": Mimic(), "IPM": IPM(2.0), "ALIE": ALIE(10.0),
