@@ -21,7 +21,7 @@ import pandas as pd
 from fedlit.byzantine import Comparison
 from fedlit.experiments.poster_results import POSTER, beside_poster, by_radius, experiment_1, gaps
 from fedlit.experiments.results import load_results
-from fedlit.experiments.screening_grids import RADIUS_ATTACKS
+from fedlit.experiments.screening_grids import RADIUS_ATTACKS, WIDE_EXTRA
 from fedlit.experiments.screening_tasks import ATTACKS, FC, VGG, winners
 from fedlit.style import colour, use_book_style
 
@@ -65,7 +65,7 @@ miniature.table("best")
 # | split | "non IID" | class shares from a Dirichlet(0.5), the same for every seed |
 # | step size, batch | not stated | 0.1 and 32, as in the baselines' own study [@karimireddy2022bucketing], whose 0.01 acts on a momentum ten times ours |
 # | FC network | not stated | one hidden layer of 100; 600 rounds on MNIST, 300 on CIFAR-10 |
-# | VGG11 | rounds not stated | **an eighth of its width**, 300 rounds, step size 0.05 |
+# | VGG11 | rounds not stated | **an eighth of its width**, 300 rounds, step size 0.05; one table at full width |
 # | IPM, ALIE | strengths not stated | 2 and 10 |
 # | bucketing, $\tau$ | "bucketing was applied" | tuned, below |
 # | seeds | not stated | three for FC on MNIST, otherwise one |
@@ -149,9 +149,7 @@ beside_poster(cifar)
 # updates and resists IPM as well can overtake it.
 #
 # Our VGG11 is a sixty-fourth of the poster's in size, and is trained only briefly, so its accuracies
-# can't be compared with the poster's. The order of the rules can. With a GPU,
-# `fedlit reproduce vgg-full --device cuda` runs the full network for 3,000 rounds and three seeds. We
-# have no results from it.
+# can't be compared with the poster's. The order of the rules can.
 
 # %%
 #| label: tbl-poster-vgg-mnist
@@ -191,7 +189,7 @@ radii.rename(index="{:g}".format, level=1).rename_axis(columns=None).round(1)
 # %% [markdown]
 # It does. At half the radius, MS drops nearly all of ALIE's updates, and its worst case is
 # `{python} f"{radii['worst']['MS', 1]:.1f}"`. No radius lifts CClip above
-# `{python} f"{radii['worst']['CClip'].max():.1f}"`, so the poster's order is back. But we picked this radius
+# `{python} f"{radii['worst']['CClip'].max():.1f}"`, so MS is first again. But we picked this radius
 # after seeing the test scores, and the bucket sizes got no second chance, so @tbl-poster-vgg-cifar stays our result.
 # It doesn't show that the poster is wrong. It shows that a good $\tau$ doesn't carry over from one network to
 # another, and that a factor of two can be all that lies between first place and chance. Adaptive screening, which
@@ -206,6 +204,37 @@ mended = radii.loc["MS", 1]
 assert knobs["cifar10"]["MS"] == 2 and mended["ALIE kept"] < 10
 assert mended["worst"] > max(radii["worst"]["CClip"].max(), carried[["Avg", "CM", "Krum", "RFA"]].max())
 assert abs(mended["worst"] - carried["Adaptive screening"]) < 1
+
+# %% [markdown]
+# ### At full width
+#
+# Was the narrow network to blame? And was the smaller radius a lucky pick? One more grid answers both. It is
+# Experiment 1 for the whole VGG11, with the same knobs, and with a row for MS at $\tau = \zeta$. This time we chose
+# that radius before we saw any score.
+
+# %%
+#| label: tbl-poster-vgg-wide
+#| tbl-cap: VGG11 at its full width on CIFAR-10, for 500 rounds and one seed (`fedlit reproduce attacks-vgg-wide --device cuda`, on an NVIDIA H200).
+#| code-fold: true
+wide = Comparison(load_results("poster_vgg_wide"))
+wide_worst = 100 * wide.scores("best")["worst"].droplevel("seed")
+baselines = ["Avg", "CM", "Krum", "RFA", "CClip"]
+order = [*baselines, "MS", WIDE_EXTRA, "Adaptive screening", "Trimmed mean"]
+wide.table("best").loc[order, [*ATTACKS, "worst"]].rename({"MS": "MS, τ = 2ζ", WIDE_EXTRA: "MS, τ = ζ"})
+
+# %% [markdown]
+# No, and no. With FC's radius, ALIE again brings MS down to chance. With half of it, MS keeps a worst case of
+# `{python} f"{wide_worst[WIDE_EXTRA]:.1f}"`, against `{python} f"{wide_worst[baselines].max():.1f}"` for the best
+# baseline, which here, as on the poster, is Krum. Adaptive screening keeps
+# `{python} f"{wide_worst['Adaptive screening']:.1f}"`. The baselines still have FC's knobs, and 500 rounds are
+# far too few for the poster's accuracies. `fedlit reproduce vgg-full --device cuda` runs both experiments for
+# 3,000 rounds and three seeds. We have no results from it.
+
+# %%
+#| include: false
+assert wide_worst["MS"] < 11 and wide_worst.idxmax() == WIDE_EXTRA
+theirs = POSTER.loc["VGG11", "cifar10"]["worst"][baselines].map(lambda entry: float(entry.split()[0]))
+assert wide_worst[baselines].idxmax() == theirs.idxmax() == "Krum"
 
 # %% [markdown]
 # ## Experiment 2: more attackers
@@ -323,7 +352,7 @@ plt.show()
 # - Against fixed attacks on FC, screening scores about what the poster says. It owes that to removing a
 #   loud ALIE whole, where the medians and clipping only damp it.
 # - Carried over to a narrow VGG11, the same radii work on MNIST, and let ALIE in on CIFAR-10. Half the
-#   radius restores the poster's order there.
+#   radius puts MS first again there, and at the network's full width too.
 # - An attacker who knows $\tau$ stands just inside it. A table of fixed attacks can't show that.
 #
 # ## Exercises

@@ -17,6 +17,7 @@ from fedlit.experiments.screening_tasks import (
     FC,
     RULES,
     VGG,
+    VGG_WIDE,
     Bench,
     Task,
     winners,
@@ -41,6 +42,7 @@ def tiny(monkeypatch):
         ("radius", 32),
         ("attacks-vgg", 40),
         ("radius-vgg", 30),
+        ("attacks-vgg-wide", 45),
     ],
 )
 def test_each_experiment_writes_its_grid(tiny, tmp_path, name, n_runs):
@@ -93,6 +95,14 @@ def test_experiment_2_is_stored_whole(task):
 def test_every_candidate_radius_is_stored(name):
     found = cells(by_radius(VGG[1]).query("rule == @name"), "knob", "attack")
     assert found == grid(CANDIDATES[name], ATTACKS)
+
+
+def test_the_full_width_grid_is_stored_whole(tmp_path):
+    runs = load_results("poster_vgg_wide")
+    runs.to_csv(path := tmp_path / "stored.csv", index=False)
+    rules = grids.wide_rules(Bench(VGG_WIDE, path, None, False))
+    assert cells(runs, "rule", "attack", "n_rounds") == grid(rules, ATTACKS, [VGG_WIDE.n_rounds])
+    assert (runs["rule_is"] == runs["rule"].map(rules).map(repr)).all()
 
 
 def test_the_grids_beyond_the_poster_are_stored_whole():
