@@ -187,7 +187,7 @@ radii["ALIE kept"] = 100 * runs.query("attack == 'ALIE'").set_index(["rule", "τ
 radii.rename(index="{:g}".format, level=1).rename_axis(columns=None).round(1)
 
 # %% [markdown]
-# It does. At half the radius, MS drops nearly all of ALIE's updates, and its worst case is
+# The diagnosis holds. At half the radius, MS drops nearly all of ALIE's updates, and its worst case is
 # `{python} f"{radii['worst']['MS', 1]:.1f}"`. No radius lifts CClip above
 # `{python} f"{radii['worst']['CClip'].max():.1f}"`, so MS is first again. But we picked this radius
 # after seeing the test scores, and the bucket sizes got no second chance, so @tbl-poster-vgg-cifar stays our result.
@@ -223,7 +223,7 @@ order = [*baselines, "MS", WIDE_EXTRA, "Adaptive screening", "Trimmed mean"]
 wide.table("best").loc[order, [*ATTACKS, "worst"]].rename({"MS": "MS, τ = 2ζ", WIDE_EXTRA: "MS, τ = ζ"})
 
 # %% [markdown]
-# No, and no. With FC's radius, ALIE again brings MS down to chance. With half of it, MS keeps a worst case of
+# The width wasn't to blame, and the pick wasn't luck. With FC's radius, ALIE again brings MS down to chance. With half of it, MS keeps a worst case of
 # `{python} f"{wide_worst[WIDE_EXTRA]:.1f}"`, against `{python} f"{wide_worst[baselines].max():.1f}"` for the best
 # baseline, which here, as on the poster, is Krum. Adaptive screening keeps
 # `{python} f"{wide_worst['Adaptive screening']:.1f}"`. The baselines still have FC's knobs, and 500 rounds are
@@ -275,6 +275,7 @@ leads = " ".join(map(who_leads, FC + VGG))
 
 # %% [markdown]
 # The poster finds MS below CClip. Count half a point as a lead. `{python} leads`
+# On that last task the lead at $f = 3$ means little, since both rules are near chance (@tbl-poster-vgg-cifar).
 #
 # Keep in mind what the horizontal axis does to IPM. If its updates are kept, it multiplies the step by
 # $1 - 3\beta$, which is negative beyond $\beta = 1/3$. From $f = 7$ on, then, a rule that keeps IPM
