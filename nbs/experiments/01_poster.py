@@ -223,7 +223,8 @@ order = [*baselines, "MS", WIDE_EXTRA, "Adaptive screening", "Trimmed mean"]
 wide.table("best").loc[order, [*ATTACKS, "worst"]].rename({"MS": "MS, τ = 2ζ", WIDE_EXTRA: "MS, τ = ζ"})
 
 # %% [markdown]
-# The width wasn't to blame, and the pick wasn't luck. With FC's radius, ALIE again brings MS down to chance. With half of it, MS keeps a worst case of
+# The width wasn't to blame, and the pick wasn't luck. With FC's radius, ALIE again brings MS down to chance.
+# With half of it, MS keeps a worst case of
 # `{python} f"{wide_worst[WIDE_EXTRA]:.1f}"`, against `{python} f"{wide_worst[baselines].max():.1f}"` for the best
 # baseline, which here, as on the poster, is Krum. Adaptive screening keeps
 # `{python} f"{wide_worst['Adaptive screening']:.1f}"`. The baselines still have FC's knobs, and 500 rounds are
