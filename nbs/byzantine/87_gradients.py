@@ -46,13 +46,13 @@ def _blend(slot: Tensor, gradient: Tensor, momentum: float) -> None:
 def by_loop(model: nn.Module, loss_fn: Loss, block: Batch, slots: Slots, momentum: float) -> Tensor:
     """Run one forward and one backward pass for each client. Return the clients' losses."""
     losses = []
-    for i, (x, y) in enumerate(zip(*block, strict=True)):
-        with differentiable(model):
+    with differentiable(model):
+        for i, (x, y) in enumerate(zip(*block, strict=True)):
             loss = loss_fn(model(x), y)
             gradients = torch.autograd.grad(loss, list(slots), materialize_grads=True)
-        for slot, gradient in zip(slots.values(), gradients, strict=True):
-            _blend(slot[i], gradient.to_dense(), momentum)
-        losses.append(loss.detach().reshape(()))
+            for slot, gradient in zip(slots.values(), gradients, strict=True):
+                _blend(slot[i], gradient.to_dense(), momentum)
+            losses.append(loss.detach().reshape(()))
     return torch.stack(losses)
 
 
