@@ -2,7 +2,7 @@
 
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TypedDict, Unpack
@@ -56,12 +56,12 @@ def _by_seed(benches: list[Bench]) -> Iterator[tuple[Bench, list[int]]]:
         yield from ((bench, [seed]) for bench in benches if seed < bench.task.seeds)
 
 
-def candidates(bench: Bench, names: Iterable[str]) -> dict[str, Rule]:
+def candidates(bench: Bench, knobs: Mapping[str, Sequence[float]]) -> dict[str, Rule]:
     """Return each named rule at each of its knobs, under names such as "MS @ 2"."""
     return {
         f"{name} @ {knob:g}": make_rule(name, knob, 3, bench.zeta)
-        for name in names
-        for knob in CANDIDATES[name]
+        for name in knobs
+        for knob in knobs[name]
     }
 
 
@@ -152,8 +152,7 @@ def optimized(**options: Unpack[Options]) -> Path:
 
 def radius(**options: Unpack[Options]) -> Path:
     (bench,) = _benches("poster_radius", [replace(FC[0], seeds=1)], options)
-    rules = {f"MS @ {knob:g}": make_rule("MS", knob, 3, bench.zeta) for knob in RADII}
-    bench.run(rules, RADIUS_ATTACKS)
+    bench.run(candidates(bench, {"MS": RADII}), RADIUS_ATTACKS)
     return bench.path
 
 
@@ -163,16 +162,13 @@ RADIUS_RULES = ("MS", "CClip")
 def radius_vgg(**options: Unpack[Options]) -> Path:
     (bench,) = _benches("poster_vgg", VGG[1:], options)
     chosen = tuned(bench, RADIUS_RULES).values()
-    rules = candidates(bench, RADIUS_RULES)
+    rules = candidates(bench, {name: CANDIDATES[name] for name in RADIUS_RULES})
     bench.run({name: rule for name, rule in rules.items() if rule not in chosen}, ATTACKS)
     return bench.path
 
 
-WIDE_EXTRA = "MS @ 1"
-
-
 def wide_rules(bench: Bench) -> dict[str, Rule]:
-    return {WIDE_EXTRA: candidates(bench, ["MS"])[WIDE_EXTRA]} | tuned(bench, RULES)
+    return candidates(bench, {"MS": [1.0]}) | tuned(bench, RULES)
 
 
 def attacks_vgg_wide(**options: Unpack[Options]) -> Path:

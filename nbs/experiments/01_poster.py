@@ -21,7 +21,7 @@ import pandas as pd
 from fedlit.byzantine import Comparison
 from fedlit.experiments.poster_results import POSTER, beside_poster, by_radius, experiment_1, gaps
 from fedlit.experiments.results import load_results
-from fedlit.experiments.screening_grids import RADIUS_ATTACKS, WIDE_EXTRA
+from fedlit.experiments.screening_grids import RADIUS_ATTACKS
 from fedlit.experiments.screening_tasks import ATTACKS, FC, VGG, winners
 from fedlit.style import colour, use_book_style
 
@@ -219,13 +219,13 @@ assert abs(mended["worst"] - carried["Adaptive screening"]) < 1
 wide = Comparison(load_results("poster_vgg_wide"))
 wide_worst = 100 * wide.scores("best")["worst"].droplevel("seed")
 baselines = ["Avg", "CM", "Krum", "RFA", "CClip"]
-order = [*baselines, "MS", WIDE_EXTRA, "Adaptive screening", "Trimmed mean"]
-wide.table("best").loc[order, [*ATTACKS, "worst"]].rename({"MS": "MS, τ = 2ζ", WIDE_EXTRA: "MS, τ = ζ"})
+order = [*baselines, "MS", "MS @ 1", "Adaptive screening", "Trimmed mean"]
+wide.table("best").loc[order, [*ATTACKS, "worst"]].rename({"MS": "MS, τ = 2ζ", "MS @ 1": "MS, τ = ζ"})
 
 # %% [markdown]
 # The width wasn't to blame, and the pick wasn't luck. With FC's radius, ALIE again brings MS down to chance.
 # With half of it, MS keeps a worst case of
-# `{python} f"{wide_worst[WIDE_EXTRA]:.1f}"`, against `{python} f"{wide_worst[baselines].max():.1f}"` for the best
+# `{python} f"{wide_worst['MS @ 1']:.1f}"`, against `{python} f"{wide_worst[baselines].max():.1f}"` for the best
 # baseline, which here, as on the poster, is Krum. Adaptive screening keeps
 # `{python} f"{wide_worst['Adaptive screening']:.1f}"`. The baselines still have FC's knobs, and 500 rounds are
 # far too few for the poster's accuracies. `fedlit reproduce vgg-full --device cuda` runs both experiments for
@@ -233,7 +233,7 @@ wide.table("best").loc[order, [*ATTACKS, "worst"]].rename({"MS": "MS, τ = 2ζ",
 
 # %%
 #| include: false
-assert wide_worst["MS"] < 11 and wide_worst.idxmax() == WIDE_EXTRA
+assert wide_worst["MS"] < 11 and wide_worst.idxmax() == "MS @ 1"
 theirs = POSTER.loc["VGG11", "cifar10"]["worst"][baselines].map(lambda entry: float(entry.split()[0]))
 assert wide_worst[baselines].idxmax() == theirs.idxmax() == "Krum"
 
